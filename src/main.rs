@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    triton_provisioner::cli::main()
+}
