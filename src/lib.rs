@@ -26,3 +26,5 @@ mod sources;
 mod target;
 mod text;
 pub mod triton;
+
+pub use recipe::Precision;

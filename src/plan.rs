@@ -48,6 +48,7 @@ impl Header {
         let expected = Version { build: version.build.map(|build| build % 256), ..version };
         let same_version = match version.build {
             Some(_) => self.version == expected,
+            None if version.major >= 10 => Version { build: None, ..self.version } == version,
             // All that can be said under TensorRT 8 is that the plan is not plainly from a later one.
             None => !(10..=20).contains(&self.version.major),
         };

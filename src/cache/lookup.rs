@@ -128,7 +128,11 @@ impl Cache {
         for (fit, entry) in ranked(query) {
             match self.check(entry) {
                 Ok(()) => {
-                    return Lookup { hit: Some(Hit { entry: entry.clone(), fit }), reasons: Vec::new(), seen };
+                    return Lookup {
+                        hit: Some(Hit { entry: entry.clone(), fit }),
+                        reasons: Vec::new(),
+                        seen,
+                    };
                 }
                 Err(problem) => reasons.push(corrupt(problem)),
             }

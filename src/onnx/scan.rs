@@ -190,9 +190,11 @@ impl<R: Read + Seek> Scan<R> {
         while let Some(field) = self.reader.next(&mut message)? {
             match (field.number, field.value) {
                 (graph::NODE, Value::Bytes(span)) => self.node(span, depth)?,
-                (graph::INITIALIZER, Value::Bytes(span)) => drop(true_inputs.remove(&self.tensor(span)?)),
+                (graph::INITIALIZER, Value::Bytes(span)) => {
+                    true_inputs.remove(&self.tensor(span)?);
+                }
                 (graph::SPARSE_INITIALIZER, Value::Bytes(span)) => {
-                    drop(true_inputs.remove(&self.sparse(span)?))
+                    true_inputs.remove(&self.sparse(span)?);
                 }
                 _ => {}
             }

@@ -1,6 +1,6 @@
 //! One build: rewrite the graph if need be, run the builder in staging, check everything, commit.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use super::job::Job;
@@ -29,6 +29,20 @@ fn space_needed(job: &Job<'_>) -> u64 {
     weights.saturating_mul(if job.recipe.rewrite.is_some() { 2 } else { 1 }).saturating_add(KERNELS_AND_LOGS)
 }
 
+fn rewritten(job: &Job<'_>, steps: &rewrite::Steps, folder: &Path) -> Result<PathBuf> {
+    let (model, start) = (&job.name, Instant::now());
+    let (path, summary) = rewrite::run(&job.sources.onnx.path, steps, folder)?;
+    for name in summary.unmatched {
+        report::warn(format!("{model}: keep_fp32 names {name}, but no node or output is called that"));
+    }
+    report::note(format!(
+        "rewrote {model} in {}: {}",
+        text::duration(start.elapsed()),
+        summary.done.join(", ")
+    ));
+    Ok(path)
+}
+
 impl Preflight {
     pub fn new(context: &Context<'_>, job: &Job<'_>) -> Result<Self> {
         let machine = context.prober.machine(&job.request.target, &job.recipe.target);
@@ -54,7 +68,7 @@ impl Preflight {
         let _signals = signals::defer();
         let staging = cache.stage(id)?;
         let onnx = match &recipe.rewrite {
-            Some(steps) => rewrite::run(&job.sources.onnx.path, steps, &staging.folder(), &job.name)?,
+            Some(steps) => rewritten(job, steps, &staging.folder())?,
             None => job.sources.onnx.path.clone(),
         };
         // Builders write these two in place, so they get copies.

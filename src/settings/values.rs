@@ -377,7 +377,7 @@ impl<T: JsonSchema> JsonSchema for Short<T> {
     }
 
     fn json_schema(generator: &mut SchemaGenerator) -> Schema {
-        json_schema!({ "anyOf": [{ "type": ["string", "integer", "boolean"] }, generator.subschema_for::<T>()] })
+        json_schema!({ "anyOf": [{ "type": ["string", "integer", "boolean"], "minimum": 1 }, generator.subschema_for::<T>()] })
     }
 }
 

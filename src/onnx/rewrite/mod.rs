@@ -15,11 +15,9 @@ mod weights;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
 
 use crate::error::{Error, Result};
 use crate::recipe::Precision;
-use crate::{report, text};
 
 /// Part of the key. Raise it whenever the same input would be rewritten to a graph that computes otherwise.
 const VERSION: u32 = 1;
@@ -38,6 +36,13 @@ pub struct Steps {
     pub adapters: Vec<lora::Adapter>,
     pub dequantize: bool,
     pub convert: Option<(Precision, KeepFp32)>,
+}
+
+pub struct Summary {
+    /// What each step did, in words.
+    pub done: Vec<String>,
+    /// Names in [`KeepFp32::nodes`] that matched nothing.
+    pub unmatched: BTreeSet<String>,
 }
 
 impl Steps {
@@ -76,11 +81,10 @@ pub fn check(onnx: &Path, steps: &Steps) -> Result<()> {
 }
 
 /// Writes the new model and its weights into `folder`, and returns the model's path.
-pub fn run(onnx: &Path, steps: &Steps, folder: &Path, model: &str) -> Result<PathBuf> {
-    let start = Instant::now();
+pub fn run(onnx: &Path, steps: &Steps, folder: &Path) -> Result<(PathBuf, Summary)> {
     let mut document = load(onnx)?;
     let mut scratch = weights::Sink::create(&folder.join("scratch.bin"))?;
-    let mut done = Vec::new();
+    let (mut done, mut unmatched) = (Vec::new(), BTreeSet::new());
     if !steps.adapters.is_empty() {
         done.push(format!(
             "fused adapters into {} weights",
@@ -92,13 +96,10 @@ pub fn run(onnx: &Path, steps: &Steps, folder: &Path, model: &str) -> Result<Pat
     }
     if let Some((precision, keep)) = &steps.convert {
         let outcome = half::convert(&mut document.graph, *precision, keep)?;
-        outcome.unmatched.iter().for_each(|name| {
-            report::warn(format!("{model}: keep_fp32 names {name}, but no node or output is called that"))
-        });
+        unmatched = outcome.unmatched;
         done.push(format!("converted {} of {} nodes to {precision}", outcome.converted, outcome.nodes));
     }
     let path = save::save(&document, folder)?;
     scratch.remove()?;
-    report::note(format!("rewrote {model} in {}: {}", text::duration(start.elapsed()), done.join(", ")));
-    Ok(path)
+    Ok((path, Summary { done, unmatched }))
 }
