@@ -16,6 +16,20 @@ use crate::profile::Profile;
 use crate::recipe::{BuildOptions, Recipe};
 use crate::target::{Library, Runtime};
 
+// The bindings need the C++ runtime, and loading that as a shared library would add a third to every warm start.
+#[allow(unsafe_code)]
+#[link(name = "stdc++", kind = "static", modifiers = "-bundle")]
+// SAFETY: nothing is declared.
+unsafe extern "C" {}
+
+/// A C++ runtime built on glibc 2.36 refers to this, and Triton's Ubuntu 22.04 images have 2.35.
+#[allow(unsafe_code)]
+// SAFETY: this has the signature and the meaning of glibc's function.
+#[unsafe(no_mangle)]
+extern "C" fn arc4random() -> u32 {
+    getrandom::u32().unwrap_or_else(|_| std::process::abort())
+}
+
 const RUNTIME: Runtime =
     if cfg!(feature = "native-tensorrt") { Runtime::Tensorrt } else { Runtime::TensorrtRtx };
 
