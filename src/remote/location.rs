@@ -110,8 +110,8 @@ impl Location {
             max_backoff: Duration::from_secs(1),
             base: 2.0,
         };
-        let retry = RetryConfig { backoff, max_retries: 3, retry_timeout: timeout };
-        // Transfers take as long as they take; callers bound the silences.
+        // Transfers take as long as they take, and a slow one is retried too. Callers bound the silences.
+        let retry = RetryConfig { backoff, max_retries: 3, retry_timeout: super::transfer::UPLOAD_PATIENCE };
         let client =
             ClientOptions::new().with_timeout_disabled().with_connect_timeout(timeout).with_allow_http(true);
         let bucket = self.url.host_str().unwrap_or_default();
