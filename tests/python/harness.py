@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import onnxruntime
+
+import onnx
 from onnx import helper, numpy_helper
 
 PROJECT = Path(__file__).resolve().parents[2]
@@ -140,7 +141,9 @@ def model_of(
 def save_adder(path: Path, amount: float, shape: Sequence[int | str] = ("batch", 3)) -> None:
     """Saves `y = x + amount`."""
     nodes = [helper.make_node("Add", ["x", "w"], ["y"])]
-    onnx.save(model_of(nodes, [declare("x", shape)], [declare("y", shape)], {"w": np.float32([amount])}), path)
+    onnx.save(
+        model_of(nodes, [declare("x", shape)], [declare("y", shape)], {"w": np.array([amount], np.float32)}), path
+    )
 
 
 def evaluate(path: Path, feed: Arrays) -> list[Any]:
@@ -227,15 +230,14 @@ class S3:
         flags += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-dir=.", "-s3", "-s3.config=s3.json", "-s3.port.iceberg=0"]
         flags += [
             "-master.telemetry=false",
-            "-master.volumeSizeLimitMB=1024",
             "-volume.max=64",
             "-master.raftHashicorp",
         ]
+        # One volume, since uploads stall while a new server is adding more.
+        env = {"HOME": str(self.folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         with open(self.folder / "weed.log", "a") as log:
             command = [str(need(TOOLS / "seaweedfs/bin/weed")), "server", *flags]
-            self.process = subprocess.Popen(
-                command, cwd=self.folder, stdout=log, stderr=log, env={"HOME": str(self.folder)}
-            )
+            self.process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log, env=env)
         eventually(lambda: http(f"{self.endpoint}/plans", method="PUT")[0] in (200, 409))
         eventually(lambda: http(f"{self.endpoint}/plans/ready", "x" * 100_000, "PUT")[0] == 200)
 

@@ -7,11 +7,11 @@ import shutil
 import jsonschema
 import kubernetes_validate
 import numpy as np
-import onnx
 import pytest
 import yaml
 from onnx.helper import make_node
 
+import onnx
 from harness import MINILM, PROJECT, declare, model_of
 
 EXAMPLES = PROJECT / "examples"

@@ -3,13 +3,13 @@
 import json
 
 import numpy as np
-import onnx
 import pytest
-from onnx import numpy_helper
 from onnx.helper import make_node
 from safetensors.numpy import save_file
 
+import onnx
 from harness import MINILM, declare, evaluate, model_of, padded_batch, relative_error
+from onnx import numpy_helper
 
 RANDOM = np.random.default_rng(0)
 PEFT = "base_model.model."

@@ -2,12 +2,12 @@
 
 import ml_dtypes
 import numpy as np
-import onnx
 import pytest
-from onnx import TensorProto, numpy_helper
 from onnx.helper import make_function, make_graph, make_node, make_opsetid
 
+import onnx
 from harness import MINILM, declare, evaluate, model_of, padded_batch, relative_error
+from onnx import TensorProto, numpy_helper
 
 FLOAT, HALF = TensorProto.FLOAT, TensorProto.FLOAT16
 RANDOM = np.random.default_rng(0)

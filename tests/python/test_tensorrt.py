@@ -4,10 +4,10 @@ import json
 import subprocess
 
 import numpy as np
-import onnx
 import pytest
 from onnx.helper import make_node
 
+import onnx
 from harness import MINILM, PROJECT, STANDINS, TOOLS, declare, model_of, plan_in, save_adder
 
 BUILDERS = ["polygraphy", "native"]

@@ -6,10 +6,10 @@ import threading
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 from onnx.helper import make_node
 
+import onnx
 from harness import MINILM, PROJECT, Triton, declare, http, model_of, padded_batch, save_adder
 
 MODES = {
@@ -78,8 +78,10 @@ def test_every_kind_of_generated_config_loads_and_answers(sandbox):
 @pytest.mark.parametrize("mode", MODES)
 def test_batch_changes_and_a_model_swap_lose_no_request(sandbox, mode):
     save_adder(sandbox.root / "m.onnx", 1)
-    ports = "max_batch_size: 4 input { name: 'x' data_type: TYPE_FP32 dims: 3 } output { name: 'y' data_type: TYPE_FP32 dims: 3 }"
-    step = "step {{ model_name: '{}' model_version: -1 input_map {{ key: 'x' value: '{}' }} output_map {{ key: 'y' value: '{}' }} }}"
+    tensor = "{{ name: '{}' data_type: TYPE_FP32 dims: 3 }}"
+    ports = f"max_batch_size: 4 input {tensor.format('x')} output {tensor.format('y')}"
+    maps = "input_map {{ key: 'x' value: '{}' }} output_map {{ key: 'y' value: '{}' }}"
+    step = "step {{ model_name: '{}' model_version: -1 " + maps + " }}"
     steps = step.format("m", "x", "between") + step.format("echo", "between", "y")
     for model, config in [
         ("pipeline", f"platform: 'ensemble' ensemble_scheduling {{ {steps} }}"),
