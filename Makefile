@@ -35,10 +35,10 @@ accuracy: release $(TOOLS)/rtx/.installed $(TOOLS)/accuracy/.installed $(MINILM)
 	PYTHONPATH=tests/python $(TOOLS)/accuracy/bin/python bench/accuracy.py $(BINARY)
 
 SECONDS_EACH := 600
-fuzz: ## Each fuzz target for SECONDS_EACH; needs cargo-fuzz and a nightly toolchain
+fuzz: ## Each fuzz target for SECONDS_EACH; needs `cargo install cargo-fuzz`
 	for target in onnx pbtxt; do \
 	  mkdir -p fuzz/corpus/$$target && cp fuzz/seeds/$$target/* fuzz/corpus/$$target/ && \
-	  cargo +nightly fuzz run $$target -- -max_total_time=$(SECONDS_EACH) -timeout=10 || exit; \
+	  cargo fuzz run --sanitizer none $$target -- -max_total_time=$(SECONDS_EACH) -timeout=10 || exit; \
 	done
 
 dist: release ## The release tarball, in dist/
