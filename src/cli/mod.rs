@@ -168,7 +168,8 @@ fn run(arguments: Vec<OsString>) -> Result<(), Stop> {
 /// Clap's message in our form, and with the variable to blame if it was one.
 fn usage_error(problem: &clap::Error, sources: &variables::Sources) -> Error {
     let text = problem.render().to_string();
-    let mut lines = text.lines().filter(|line| !line.trim().is_empty());
+    // Clap's advice to put an unknown word after `--` would have it run as the server.
+    let mut lines = text.lines().filter(|line| !line.trim().is_empty() && !line.contains("as a value, use"));
     let first = match problem.kind() {
         ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => "a command is missing",
         _ => lines.next().unwrap_or_default().trim_start_matches("error: "),

@@ -21,9 +21,9 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8], variables: Variables<'_>) -> Res
         // Aliases are expanded while the tree is built, so they are counted first.
         Budget(&mut limits::MANIFEST_VALUES.clone())
             .deserialize(serde_yaml::Deserializer::from_str(&text))
-            .map_err(syntax)?;
+            .map_err(|error| syntax(&error, &text))?;
     }
-    let value = serde_yaml::from_str(&text).map_err(syntax)?;
+    let value = serde_yaml::from_str(&text).map_err(|error| syntax(&error, &text))?;
     let mut path = Vec::new();
     let value = normalise(value, variables, &mut path).map_err(|problem| located(&text, &path, &problem))?;
     serde_path_to_error::deserialize(value).map_err(|error| {
@@ -40,11 +40,16 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8], variables: Variables<'_>) -> Res
     })
 }
 
-fn syntax(error: serde_yaml::Error) -> String {
-    let message = error.to_string();
-    let hint =
-        if message.contains("cannot start any token") { " (indent with spaces, not tabs)" } else { "" };
-    format!("{message}{hint}")
+/// The parser's message, with the likely cause where that is invisible in an editor.
+fn syntax(error: &serde_yaml::Error, text: &str) -> String {
+    let hint = if text.lines().any(|line| line.trim_start_matches(' ').starts_with('\t')) {
+        " (indent with spaces, not tabs)"
+    } else if text.contains('\u{a0}') {
+        " (the file holds no-break spaces; use plain ones)"
+    } else {
+        ""
+    };
+    format!("{error}{hint}")
 }
 
 /// UTF-8, or the UTF-16 that Windows tools save.

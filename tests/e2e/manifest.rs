@@ -104,6 +104,7 @@ fn a_mistake_is_named_with_its_line() {
             "line 3: models.m.onnx: the variable NOWHERE is not set",
         ),
         ("models:\n\tm: {}\n", "not tabs"),
+        ("version:\u{a0}1\nmodels: {}\n", "no-break spaces"),
         ("version: 2\n", "upgrade"),
         ("", "no models"),
     ];
