@@ -1,8 +1,11 @@
 //! Who links which plan, so that pruning never takes one from under a repository.
 //!
-//! A pin names a version folder, but that path may mean nothing to the pruner: another container can
-//! have its own `/models`. So pins are filed by *viewpoint*, a boot and a mount namespace, and only
-//! someone who provably sees the same folder may conclude that a link is gone.
+//! A pin names a version folder, but that path may mean something else to the pruner: another
+//! container can have its own `/models`. So a pin also identifies the folders above it, and only someone
+//! who sees those very folders may conclude that a link is gone.
+//!
+//! Pins are filed by *viewpoint*, a boot and a mount namespace, whose lock tells whether a run there is
+//! still on its way to linking them.
 
 use std::collections::HashMap;
 use std::io;
@@ -49,15 +52,32 @@ static HERE: LazyLock<Viewpoint> = LazyLock::new(|| {
 struct PinFile {
     host: String,
     folder: PathBuf,
-    /// Recognises the repository from another container on the same machine.
-    repository: Option<Digest>,
+    /// The identity of the repository and of each folder above it; `None` for those not created yet.
+    above: Vec<Option<Digest>>,
 }
 
-fn repository_identity(version_folder: &Path) -> Option<Digest> {
-    let root = version_folder.parent()?.parent()?.metadata().ok()?;
-    Some(Digest::of(
-        format!("{} {} {} {:?}", HERE.boot, root.dev(), root.ino(), root.created().ok()?).as_bytes(),
-    ))
+fn folders_above(version_folder: &Path) -> impl Iterator<Item = &Path> {
+    version_folder.ancestors().skip(2)
+}
+
+/// Device and inode numbers are reused, so the time of birth is added, or failing that the viewpoint.
+fn identity(folder: &Path) -> Option<Digest> {
+    let it = folder.metadata().ok()?;
+    let unique = it.created().map_or_else(|_| HERE.id.clone(), |born| format!("{born:?}"));
+    Some(Digest::of(format!("{} {} {} {unique}", HERE.boot, it.dev(), it.ino()).as_bytes()))
+}
+
+impl PinFile {
+    /// Whether its path leads to the same place from here as it did for the run that wrote it.
+    fn is_visible(&self) -> bool {
+        let device = |folder: &Path| folder.metadata().map(|it| it.dev()).ok();
+        let mut existing =
+            folders_above(&self.folder).zip(&self.above).filter(|(folder, _)| folder.exists()).peekable();
+        let nearest_device = existing.peek().and_then(|(folder, _)| device(folder));
+        // A folder that the run went on to create is vouched for by the one that it was created in.
+        let known = existing.find(|(_, then)| then.is_some());
+        known.is_some_and(|(folder, then)| identity(folder) == *then && device(folder) == nearest_device)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -117,12 +137,13 @@ impl Cache {
                 }
             };
         }
-        let name = format!("{id}.{}", Digest::of(folder.as_os_str().as_encoded_bytes()).short());
+        let place = format!("{folder:?} {:?}", folders_above(folder).find_map(identity));
+        let name = format!("{id}.{}", Digest::of(place.as_bytes()).short());
         self.touch_or_create(&pins.join(name), || {
             let pin = PinFile {
                 host: HERE.host.clone(),
                 folder: folder.to_owned(),
-                repository: repository_identity(folder),
+                above: folders_above(folder).map(identity).collect(),
             };
             // A path that is not UTF-8 leaves the pin empty, and so never disproved.
             Ok(serde_json::to_vec(&pin).unwrap_or_default())
@@ -156,10 +177,7 @@ impl Cache {
                 let content = fsx::read(&file, limits::RECORD_BYTES)
                     .ok()
                     .and_then(|bytes| serde_json::from_slice::<PinFile>(&bytes).ok());
-                let same_view = content.as_ref().is_some_and(|pin| {
-                    viewpoint == *HERE.id
-                        || (pin.repository.is_some() && pin.repository == repository_identity(&pin.folder))
-                });
+                let same_view = content.as_ref().is_some_and(PinFile::is_visible);
                 let settled = idle.as_ref().is_some_and(|lock| lock.proves_abandoned(&file));
                 let PinFile { host, folder, .. } = content.unwrap_or_default();
                 let verdict = match plans.get(id).map(|plan| links(&folder, plan)) {

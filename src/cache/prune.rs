@@ -5,8 +5,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::Cache;
 use super::survey::{Pin, Survey, Verdict};
+use super::{Cache, Entry};
 use crate::error::Result;
 use crate::fsx::lock::{Lock, Mode};
 use crate::fsx::{self, paths};
@@ -103,12 +103,21 @@ impl Cache {
                 alone.as_ref().is_some_and(|lock| !lock.proves_abandoned(&self.layout.use_stamps().join(id)));
             unsettled || pins.iter().any(|pin| policy.honours(pin))
         };
+        // Without its successor, a superseded plan that has to stay would be looked up again.
+        let held: Vec<&Entry> = (survey.entries.iter())
+            .filter(|it| it.superseded && is_held(&it.entry.local.id, &it.pins))
+            .map(|it| &it.entry)
+            .collect();
+        let hides_a_held_plan = |entry: &Entry| {
+            held.iter().any(|old| old.family == entry.family && old.record.profiles == entry.record.profiles)
+        };
         let candidates: Vec<Candidate> = (survey.entries.iter())
             .map(|it| Candidate {
                 size: it.entry.record.size,
                 idle: SystemTime::now().duration_since(it.last_used).unwrap_or_default(),
                 superseded: it.superseded,
-                pinned: is_held(&it.entry.local.id, &it.pins),
+                pinned: is_held(&it.entry.local.id, &it.pins)
+                    || (!it.superseded && hides_a_held_plan(&it.entry)),
             })
             .collect();
 

@@ -127,6 +127,24 @@ fn a_link_in_another_container_protects_its_plan_until_the_pin_is_old() {
 }
 
 #[test]
+fn containers_that_reuse_a_mount_namespace_and_a_path_do_not_prune_each_others_plans() {
+    let sandbox = Sandbox::new();
+    let script = "mkdir a b repo; for it in a:fp32 b:fp16; do
+        mount --bind ${it%:*} repo; $0 --onnx m.onnx --precision ${it#*:} --cache-max-size 0; umount repo; done";
+    sandbox.with_mounts(script).ok();
+    assert!(["a", "b"].iter().all(|volume| sandbox.path(volume).join("m/1/model.plan").exists()));
+}
+
+#[test]
+fn pruning_never_brings_back_a_plan_that_was_forced_out() {
+    let sandbox = Sandbox::new();
+    sandbox.provision("").ok();
+    let forced = unlinked(&sandbox, &["--force"]).remove(0);
+    sandbox.run("cache prune --max-size 0").ok();
+    assert_eq!(sandbox.provision("").is("HIT_EXACT").plan(), forced);
+}
+
+#[test]
 fn a_plan_that_is_obtained_but_not_yet_linked_is_spared() {
     let sandbox = Sandbox::new();
     unlinked(&sandbox, &[""]);
