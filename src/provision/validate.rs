@@ -115,7 +115,7 @@ pub fn ensembles<'a>(
     repository: &Path,
     drafts: impl Iterator<Item = (&'a str, &'a Draft)>,
 ) -> Result<(Ensembles, BTreeMap<String, Error>)> {
-    let configs = drafts.map(|(name, draft)| (name, &draft.config)).collect();
+    let configs = drafts.map(|(name, draft)| (name, draft.as_member())).collect();
     let mut warnings = Vec::new();
     let neighbours = Neighbours::read(repository, &configs, &mut warnings)?;
     let (mut plan, problems) = ensemble::plan(&neighbours, &configs, context.settings.update_ensembles);

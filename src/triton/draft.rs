@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::config::{self, Config};
 use super::engine::Engine;
+use super::ensemble::Member;
 use super::fields::{self, INSTANCE_KINDS};
 use super::{Batching, ConfigMode, Serving, generate, rules, versions};
 use crate::error::{Error, Result, Status, bail};
@@ -59,6 +60,9 @@ pub struct Draft {
     /// False under `keep`, where Triton loads `model.plan`.
     pub names_our_plan: bool,
     generated: bool,
+    version: u64,
+    /// Its `max_batch_size` once Triton has auto-completed the config.
+    effective_batch: u64,
     pub warnings: Vec<String>,
 }
 
@@ -96,6 +100,13 @@ impl Draft {
         if !generated && !wanted.serving.is_empty() {
             warnings.push(format!("{subject} is hand-written, so the settings for generated configs do not reach it; use `config: generate` to replace it"));
         }
+        let default_plan = folder.join(wanted.version.to_string()).join(config::DEFAULT_PLAN);
+        if default_plan.symlink_metadata().is_ok_and(|it| it.is_file()) {
+            let file = default_plan.display();
+            warnings.push(format!(
+                "the file {file} will give way to a link; `cache import` can adopt such a plan"
+            ));
+        }
         let kinds = || config.root.messages("instance_group").flat_map(|group| group.all("kind"));
         if wanted.engine.capability.is_some()
             && kinds()
@@ -103,7 +114,13 @@ impl Draft {
         {
             warnings.push(format!("{subject}: Triton's TensorRT backend runs only KIND_GPU instances"));
         }
-        Ok(Self { folder, before, config, names_our_plan, generated, warnings })
+        let (version, effective_batch) = (wanted.version, wanted.engine.effective_batch(&config));
+        Ok(Self { folder, before, config, names_our_plan, generated, version, effective_batch, warnings })
+    }
+
+    pub fn as_member(&self) -> Member<'_> {
+        let version = self.names_our_plan.then_some(self.version);
+        Member { config: &self.config, batch: self.effective_batch, version }
     }
 
     /// Whether the file is still the one that this was drafted from.

@@ -1,7 +1,7 @@
 //! The inputs and outputs of the engine that a recipe builds, which are not quite the ONNX file's.
 
 use super::Batching;
-use super::config::Config;
+use super::config::{Config, TensorConfig};
 use crate::error::{Result, bail, error};
 use crate::onnx::{Axis, DataType, Model, Tensor};
 use crate::profile::{Range, Shapes};
@@ -169,6 +169,22 @@ impl Engine {
                     (0, Some(warning))
                 }
             }),
+        }
+    }
+
+    /// With `max_batch_size` unset and no input's dims at full rank, auto-complete batches all that the engine can.
+    pub fn effective_batch(&self, config: &Config) -> u64 {
+        let at_full_rank = |port: &Port| {
+            let rank = |it: &TensorConfig<'_>| it.reshape.as_ref().unwrap_or(&it.dims).len();
+            config
+                .tensors("input")
+                .any(|it| it.name == port.tensor.name && rank(&it) == port.tensor.axes().len())
+        };
+        match config.max_batch_size() {
+            0 if self.inputs.iter().all(|port| port.has_dynamic_batch() && !at_full_rank(port)) => {
+                self.batch_limit(0..1)
+            }
+            size => size,
         }
     }
 

@@ -11,6 +11,17 @@ use crate::fsx;
 /// The configs of a repository's ensembles and their members, apart from the models being provisioned.
 pub struct Neighbours(pub BTreeMap<String, Config>);
 
+/// A model that is being provisioned, as it will be.
+pub struct Member<'a> {
+    pub config: &'a Config,
+    /// Its `max_batch_size` once Triton has auto-completed the config.
+    pub batch: u64,
+    /// The one version that will be served, if there is only one.
+    pub version: Option<u64>,
+}
+
+pub type Provisioned<'a> = BTreeMap<&'a str, Member<'a>>;
+
 /// A new `max_batch_size` for a model that is not being provisioned.
 #[derive(Debug, PartialEq)]
 pub struct Change {
@@ -39,11 +50,7 @@ impl Plan {
 }
 
 impl Neighbours {
-    pub fn read(
-        root: &Path,
-        provisioned: &BTreeMap<&str, &Config>,
-        warnings: &mut Vec<String>,
-    ) -> Result<Self> {
+    pub fn read(root: &Path, provisioned: &Provisioned<'_>, warnings: &mut Vec<String>) -> Result<Self> {
         let mut configs = BTreeMap::new();
         let mut others = BTreeMap::new();
         let mentions =
@@ -79,15 +86,15 @@ fn members(ensemble: &Config) -> impl Iterator<Item = &str> {
 /// What must change beside `provisioned`, and what stands in the way, by the provisioned model concerned.
 pub fn plan(
     neighbours: &Neighbours,
-    provisioned: &BTreeMap<&str, &Config>,
+    provisioned: &Provisioned<'_>,
     update: bool,
 ) -> (Plan, Vec<(String, Error)>) {
-    let config = |name: &str| provisioned.get(name).copied().or_else(|| neighbours.0.get(name));
+    let config = |name: &str| provisioned.get(name).map(|it| it.config).or_else(|| neighbours.0.get(name));
     let mut plan = Plan::default();
     let mut problems = Vec::new();
     // For each provisioned model and each ensemble around one: its new batch, and the provisioned model that sets it.
     let mut moved: BTreeMap<&str, (u64, &str)> =
-        provisioned.iter().map(|(&name, config)| (name, (config.max_batch_size(), name))).collect();
+        provisioned.iter().map(|(&name, member)| (name, (member.batch, name))).collect();
 
     for (name, ensemble) in innermost_first(neighbours) {
         // A member that does not batch sets no limit, so it counts as the least only if all are like that.
@@ -101,26 +108,38 @@ pub fn plan(
         edge_conflicts(name, ensemble, provisioned, &config)
             .into_iter()
             .for_each(|(model, error)| refuse(model, error));
+        for step in ensemble.steps() {
+            let (model, asked) = (step.string("model_name"), step.integer("model_version"));
+            let served = provisioned.get(model).and_then(|member| member.version);
+            if let Some(served) = served.filter(|&served| asked > 0 && served != asked.unsigned_abs()) {
+                let cure = "write model_version: -1 there, or choose that --model-version";
+                refuse(
+                    model,
+                    error!(Invalid, "the ensemble {name} asks for its version {asked}, not {served}; {cure}"),
+                );
+            }
+        }
         let own = ensemble.max_batch_size();
         let mut batch = own;
         if own > 0 && least > 0 && update {
             batch = least;
-            let others = || {
-                members(ensemble)
-                    .filter(|member| !moved.contains_key(member))
-                    .filter_map(|member| Some((member, config(member)?)))
-            };
-            // What a plan or another ensemble can take is not ours to raise.
-            for (member, config) in others().filter(|(_, config)| !can_follow(config)) {
-                if (1..batch).contains(&config.max_batch_size()) {
-                    batch = config.max_batch_size();
-                    plan.warnings.push(format!("the ensemble {name} is held at batch {batch} by {member}; provision that with a larger batch too"));
+            for member in members(ensemble).filter(|member| !moved.contains_key(member)) {
+                let limit = match config(member).map(|config| (config.max_batch_size(), can_follow(config))) {
+                    Some((1.., true)) => {
+                        plan.followers.insert(member.to_owned());
+                        continue;
+                    }
+                    // What a plan or another ensemble can take is not ours to raise.
+                    Some((size @ 1.., false)) => size,
+                    // Auto-complete may give it a batch, of which all we know is that it has served so far.
+                    Some((0, _)) | None => own,
+                };
+                if limit < batch {
+                    batch = limit;
+                    plan.warnings.push(format!(
+                        "the ensemble {name} is held at batch {batch} by {member}; give that a larger max_batch_size"
+                    ));
                 }
-            }
-            for (member, _) in
-                others().filter(|(_, config)| config.max_batch_size() > 0 && can_follow(config))
-            {
-                plan.followers.insert(member.to_owned());
             }
         } else if least > 0 && least < own {
             refuse(
@@ -128,7 +147,7 @@ pub fn plan(
                 error!(
                     Invalid,
                     "the ensemble {name} has max_batch_size {own}, which its member cannot serve at {least}; \
-                 pass --update-ensembles, or ask for batch {own}"
+                     pass --update-ensembles, or ask for batch {own}"
                 ),
             );
         }
@@ -199,7 +218,7 @@ struct End<'a> {
 fn edge_conflicts<'a>(
     name: &'a str,
     ensemble: &'a Config,
-    provisioned: &BTreeMap<&str, &Config>,
+    provisioned: &Provisioned<'_>,
     config: &impl Fn(&str) -> Option<&'a Config>,
 ) -> Vec<(&'a str, Error)> {
     let end = |model: &'a str, config: &Config, tensor: config::TensorConfig<'_>| End {
@@ -287,7 +306,8 @@ mod tests {
         let neighbours =
             Neighbours(neighbours.iter().map(|(name, text)| (name.to_string(), parse(text))).collect());
         let ours = parse(&format!("platform: 'tensorrt_plan' max_batch_size: {batch}"));
-        let (plan, problems) = plan(&neighbours, &[("trt", &ours)].into(), true);
+        let (plan, problems) =
+            plan(&neighbours, &[("trt", Member { config: &ours, batch, version: Some(1) })].into(), true);
         assert_eq!(problems, []);
         let show = |changes: &[Change]| {
             crate::text::join(changes.iter().map(|it| format!("{}={}", it.model, it.to)), " ")

@@ -49,3 +49,22 @@ fn a_member_must_keep_the_types_shapes_and_names_along_its_edges() {
         sandbox.refuses("--onnx m.onnx --batch 8 --update-ensembles", 6, &["the ensemble pipeline", words]);
     }
 }
+
+#[test]
+fn a_step_that_pins_a_version_must_go_on_finding_it() {
+    let sandbox = with_pipeline();
+    let path = "repo/pipeline/config.pbtxt";
+    sandbox.write(path, sandbox.read(path).replace("model_name: 'm'", "model_name: 'm' model_version: 1"));
+    sandbox.provision("--batch 8").ok();
+    sandbox.refuses("--onnx m.onnx --batch 8 --model-version 2", 6, &["asks for its version 1, not 2"]);
+}
+
+#[test]
+fn a_batch_that_auto_complete_supplies_counts_too() {
+    let sandbox = with_pipeline();
+    std::fs::remove_file(sandbox.path("repo/post/config.pbtxt")).unwrap();
+    sandbox.provision("--batch 16 --update-ensembles").ok().says("held at batch 8 by post");
+    assert_eq!(sandbox.batch_of("pipeline"), 8);
+    sandbox.write("repo/m/config.pbtxt", "platform: 'tensorrt_plan'");
+    sandbox.refuses("--onnx m.onnx --batch 2", 6, &["cannot serve at 2"]);
+}
