@@ -84,7 +84,7 @@ def test_peft_and_kohya_adapters_add_up_in_any_order(sandbox, base):
         sandbox.root / "peft",
         {"blocks.0.attn.to_q": q, "head": head, "mlp": mlp},
         use_rslora=True,
-        alpha_pattern={"mlp": 6},
+        alpha_pattern={"mlp": 6, "attn.to_q": 4, "to_q": 9},
     )
     q2, conv = (
         (random(1, 4).astype(np.float16), random(6, 1).astype(np.float16)),
@@ -149,9 +149,15 @@ def test_an_adapter_that_cannot_be_fused_in_full_is_refused(sandbox, base):
     save_peft(sandbox.root / "peft", {"head": tuple(sound.values())}, init_lora_weights="pissa")
     assert "pissa" in sandbox.run("--onnx m.onnx --lora peft", 6)
 
-    model = onnx.load(sandbox.root / "m.onnx")
-    model.graph.node.append(make_node("Gather", ["head.weight", "ids"], ["embedded"], "embed"))
-    onnx.save(model, sandbox.root / "m.onnx")
+    save_peft(sandbox.root / "peft", {"decoder.head": tuple(sound.values())})
+    assert "matches no MatMul" in sandbox.run("--onnx m.onnx --lora peft", 6)
+
     save_file(sound, sandbox.root / "a.safetensors")
-    assert "tied to the node embed" in sandbox.run("--onnx m.onnx --lora a.safetensors", 6)
+    for op, name in [("Gather", "embed"), ("Gemm", "gemm2")]:
+        model = onnx.load(sandbox.root / "m.onnx")
+        model.graph.node.extend(
+            [make_node("Identity", ["head.weight"], ["alias"]), make_node(op, ["alias", "a"], ["more"], name)]
+        )
+        onnx.save(model, sandbox.root / "tied.onnx")
+        assert f"tied to the node {name}" in sandbox.run("--onnx tied.onnx --lora a.safetensors", 6)
     assert sandbox.builds() == 0 and not (sandbox.root / "cache").exists()

@@ -270,7 +270,9 @@ fn scaling(
             );
         }
         if path == plain || (plain == pattern && path.ends_with(&format!(".{plain}"))) {
+            // As in PEFT, the first pattern that matches wins.
             alpha = Some(value);
+            break;
         }
     }
     match alpha.and_then(Value::as_f64) {

@@ -39,7 +39,6 @@ struct Site<'a> {
     weight: &'a str,
     tensor: &'a Tensor,
     is_transposed: bool,
-    layer: String,
     /// The layer, and the weight's own name.
     names: [String; 2],
 }
@@ -71,9 +70,8 @@ fn sites<'a>(graph: &'a Graph) -> Vec<Site<'a>> {
         let mut name = node.input(input);
         for _ in 0..8 {
             if let Some((&weight, &tensor)) = constants.get_key_value(name) {
-                let layer = layer_of(&node.name);
-                let names = [layer.clone(), flatten(weight.trim_end_matches(".weight"))];
-                return Some(Site { node, weight, tensor, is_transposed, layer, names });
+                let names = [layer_of(&node.name), flatten(weight.trim_end_matches(".weight"))];
+                return Some(Site { node, weight, tensor, is_transposed, names });
             }
             let producer = producers.get(name)?;
             match (producer.standard_op(), producer.attribute("perm").map(|perm| perm.integers.as_slice())) {
@@ -107,6 +105,10 @@ fn find<'a, 'g>(sites: &'a [Site<'g>], module: &Module) -> Vec<&'a Site<'g>> {
         .name
         .strip_prefix("base_model.model.")
         .and_then(|path| path.split_once('.'))
+        // These are halves of a model rather than wrappers, and the export may be the other half.
+        .filter(|(outer, _)| {
+            !["encoder", "decoder", "text", "vision", "audio"].iter().any(|half| outer.contains(half))
+        })
         .map(|(_, inner)| flatten(inner));
     let rules: [&dyn Fn(&str) -> bool; 3] = [
         &|name| name == full || name == bare,
@@ -152,7 +154,7 @@ pub fn match_targets(graph: &Graph, adapters: &[Adapter]) -> Result<BTreeMap<Str
                     site.weight
                 )));
             }
-            check_fit(site, &module).and_then(|()| check_unshared(graph, &sites, site)).map_err(about)?;
+            check_fit(site, &module).and_then(|()| check_unshared(graph, site)).map_err(about)?;
             targets
                 .entry(site.weight.to_owned())
                 .or_insert(Target { is_transposed: site.is_transposed, modules: Vec::new() })
@@ -206,28 +208,26 @@ fn check_fit(site: &Site<'_>, module: &Module) -> Result<()> {
 }
 
 /// Changing a tied weight would also change the layer that it is tied to.
-fn check_unshared(graph: &Graph, sites: &[Site<'_>], site: &Site<'_>) -> Result<()> {
-    // PyTorch numbers further calls of one layer: `query`, `query_1`.
-    let layer = |site: &'_ Site<'_>| {
-        site.layer.trim_end_matches(|c: char| c.is_ascii_digit()).trim_end_matches('_').to_owned()
-    };
-    let other_layer = sites
-        .iter()
-        .find(|other| other.weight == site.weight && layer(other) != layer(site))
-        .map(|other| other.node);
-    let mut nodes = graph.with_nested().into_iter().flat_map(|graph| &graph.nodes);
-    let is_passive = |node: &Node| {
-        matches!(node.standard_op(), "MatMul" | "Gemm" | "Conv" | "Transpose" | "Identity" | "Cast" | "Shape")
-    };
-    match other_layer.or_else(|| {
-        nodes.find(|node| node.inputs.iter().any(|input| input == site.weight) && !is_passive(node))
-    }) {
-        Some(other) => bail!(
-            Invalid,
-            "the weight {} is tied to the node {}; export the model with untied weights",
-            site.weight,
-            other.name
-        ),
-        None => Ok(()),
+fn check_unshared(graph: &Graph, site: &Site<'_>) -> Result<()> {
+    // PyTorch numbers further calls of one layer: `/query/MatMul`, `/query_1/MatMul`.
+    fn layer(node: &Node) -> &str {
+        let path = node.name.rsplit_once('/').map_or(node.name.as_str(), |(path, _)| path);
+        path.rsplit_once('_').filter(|(_, call)| call.parse::<u32>().is_ok()).map_or(path, |(path, _)| path)
     }
+    let mut aliases = BTreeSet::from([site.weight]);
+    for node in graph.with_nested().into_iter().flat_map(|graph| &graph.nodes) {
+        match node.standard_op() {
+            _ if !node.inputs.iter().any(|input| aliases.contains(input.as_str())) => {}
+            "Transpose" | "Identity" | "Cast" => aliases.extend(node.outputs.iter().map(String::as_str)),
+            "Shape" => {}
+            op if op == site.node.op && layer(node) == layer(site.node) => {}
+            _ => bail!(
+                Invalid,
+                "the weight {} is tied to the node {}; export the model with untied weights",
+                site.weight,
+                node.name
+            ),
+        }
+    }
+    Ok(())
 }
