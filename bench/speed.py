@@ -235,6 +235,17 @@ def remote(box: Sandbox) -> None:
         ours, fetched, synced = side_by_side(7, *timers)
         detail = f"{ours * 1000:.0f} ms against {fetched * 1000:.0f} ms; curl and then sync take {synced * 1000:.0f} ms"
         report("1 GB remote hit against curl", detail, ours / fetched, 1.3)
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
+            empty = wipe(f"{memory}/cache", f"{memory}/plan", "repo")
+            lines = [
+                f"$0 --onnx m.onnx --no-build --cache-dir {memory}/cache",
+                curl.replace("fetched.plan", f"{memory}/plan"),
+            ]
+            compare(
+                "the same into memory, with no disk to sync",
+                side_by_side(7, *(timer(box, it, empty) for it in lines)),
+                1.3,
+            )
         clean()
         report("peak memory of a 1 GB remote hit", "", peak_mb(box, "--onnx m.onnx --no-build")[0], 200, " MB")
 

@@ -62,6 +62,9 @@ pub struct Local {
     pub generation: u64,
     /// The remote that it was downloaded from.
     pub remote: Option<String>,
+    /// For a prebuilt engine, the URL and digests that it came from. It serves only requests that name the same.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prebuilt: Option<Digest>,
 }
 
 #[derive(Clone, Debug)]

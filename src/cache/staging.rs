@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use super::record::{Entry, Envelope, Local, Record};
 use super::{Cache, layout};
 use crate::error::Result;
+use crate::fsx::digest::Digest;
 use crate::fsx::lock::{self, Attempt, Lock, Mode};
 use crate::fsx::{self, paths};
 use crate::{limits, text};
@@ -27,6 +28,7 @@ pub struct Arrival<'a> {
     pub envelope: Envelope,
     pub stem: &'a OsStr,
     pub remote: Option<String>,
+    pub prebuilt: Option<Digest>,
 }
 
 impl Cache {
@@ -97,12 +99,13 @@ impl Staging<'_> {
     /// Syncs the plan, renames it into the cache, and then its record. `pin_for` is the version folder
     /// that will link it. The new entry takes the place of any with the same profiles.
     pub fn commit(self, arrival: Arrival<'_>, pin_for: Option<&Path>) -> Result<Entry> {
-        let (cache, Arrival { record, mut envelope, stem, remote }) = (self.cache, arrival);
+        let (cache, Arrival { record, mut envelope, stem, remote, prebuilt }) = (self.cache, arrival);
         let family = record.identity.family();
         let newest = cache.read_family(&family)?.entries.first().map_or(0, |entry| entry.local.generation);
         let file = layout::plan_name(stem, &self.id, record.batch);
         let path = cache.root().join(&file);
-        let local = Local { id: self.id.clone(), file, generation: newest.saturating_add(1), remote };
+        let local =
+            Local { id: self.id.clone(), file, generation: newest.saturating_add(1), remote, prebuilt };
         envelope.local = Some(local.clone());
 
         fsx::set_mode(&self.plan(), fsx::PUBLIC_FILE)?;

@@ -285,10 +285,10 @@ impl Push {
         let remotes = Remotes::new(&RemoteSettings { push: true, ..settings.remote })?;
         let cache = Cache::new(&settings.cache);
         let mut damaged = 0;
-        // Our signature must not vouch for a download that our own keys would refuse.
-        for Surveyed { entry, .. } in
-            entries_of(&cache, &self.models)?.iter().filter(|it| !it.superseded && remotes.trusts(&it.entry))
-        {
+        // Our signature must not vouch for a stranger's engine, or a download that our own keys would refuse.
+        let is_ours_to_share =
+            |it: &&Surveyed| !it.superseded && it.entry.local.prebuilt.is_none() && remotes.trusts(&it.entry);
+        for Surveyed { entry, .. } in entries_of(&cache, &self.models)?.iter().filter(is_ours_to_share) {
             if let Err(problem) = cache.check(entry) {
                 report::warn(format!("{problem}; it is not pushed"));
                 damaged += 1;

@@ -38,11 +38,9 @@ pub fn describe(job: &Job<'_>, plan: &Path, notes: Notes) -> Result<Record, Stri
     })
 }
 
-pub fn commit(job: &Job<'_>, staging: Staging<'_>, record: Record, pin_for: Option<&Path>) -> Result<Entry> {
-    staging.commit(
-        Arrival { envelope: Envelope::seal(&record)?, record, stem: job.stem(), remote: None },
-        pin_for,
-    )
+/// How a plan with a record of our own making enters the cache.
+pub fn arrival<'a>(job: &'a Job<'_>, record: Record) -> Result<Arrival<'a>> {
+    Ok(Arrival { envelope: Envelope::seal(&record)?, record, stem: job.stem(), remote: None, prebuilt: None })
 }
 
 fn stage<'a>(context: &Context<'a>, size: u64) -> Result<Staging<'a>> {
@@ -62,7 +60,7 @@ pub fn import(context: &Context<'_>, job: &Job<'_>, plan: &Path) -> Result<Entry
     let staging = stage(context, check_header(job, plan).map_err(refuse)?.1)?;
     fsx::copy_new(plan, &staging.plan())?;
     let record = describe(job, &staging.plan(), job.notes(IMPORTED, None)).map_err(refuse)?;
-    commit(job, staging, record, None)
+    staging.commit(arrival(job, record)?, None)
 }
 
 pub fn download(
@@ -81,6 +79,7 @@ pub fn download(
         envelope: offer.envelope.clone(),
         stem: job.stem(),
         remote: Some(offer.remote().to_owned()),
+        prebuilt: None,
     };
     staging.commit(arrival, pin_for).and_then(|entry| signals::check().map(|()| entry))
 }
@@ -100,7 +99,7 @@ pub fn prebuilt(
     engine.download(size, &staging.plan(), format!("downloading {}", job.name))?;
     let record = describe(job, &staging.plan(), job.notes(IMPORTED, None))
         .map_err(|problem| error!(Other, "{} {problem}", engine.name()))?;
-    commit(job, staging, record, pin_for).map(Some)
+    staging.commit(Arrival { prebuilt: Some(engine.source()), ..arrival(job, record)? }, pin_for).map(Some)
 }
 
 /// Uploads a plan that was just built, and the timings that were measured on the way.

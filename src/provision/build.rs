@@ -119,7 +119,7 @@ impl Preflight {
         signals::check()?;
         let timings =
             fsx::read(&timing_cache, limits::TIMING_CACHE_BYTES).ok().filter(|bytes| !bytes.is_empty());
-        let entry = adopt::commit(job, staging, record, pin_for)?;
+        let entry = staging.commit(adopt::arrival(job, record)?, pin_for)?;
         timings.inspect(|bytes| cache.save_timing_cache(&timing_key, bytes));
         report::note(format!(
             "built {} in {} ({})",

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use super::Context;
-use crate::cache::{Lookup, Notes, Query};
+use crate::cache::{Entry, Lookup, Notes, Query};
 use crate::error::{Result, bail};
 use crate::fsx::paths;
 use crate::onnx::{Axis, rewrite};
@@ -113,7 +113,9 @@ impl<'a> Job<'a> {
     }
 
     pub fn look_up(&self, context: &Context<'_>) -> Lookup {
-        context.cache.lookup(self.query(), |entry| context.remotes.trusts(entry))
+        let named = self.prebuilt.as_ref().map(prebuilt::Engine::source);
+        let vouched_for = |entry: &Entry| entry.local.prebuilt.is_none() || entry.local.prebuilt == named;
+        context.cache.lookup(self.query(), |entry| vouched_for(entry) && context.remotes.trusts(entry))
     }
 
     pub fn stem(&self) -> &OsStr {

@@ -61,7 +61,7 @@ pub fn claim<'a>(
 ) -> Result<Claim<'a>> {
     let (key, start) = (store.lease(family), Instant::now());
     let mut watched: Option<(Vec<u8>, Instant, Activity)> = None;
-    let mut lost_races = 0;
+    let (mut lost_races, mut seen_alive) = (0, false);
     loop {
         let Some(current) =
             store.or_give_up(wait(within(store.timeout, store.get(&key, limits::RECORD_BYTES)), || {})?)
@@ -83,7 +83,7 @@ pub fn claim<'a>(
             (Some((bytes, version)), Some((seen, since, activity))) => {
                 activity.tick();
                 if bytes != *seen {
-                    (*seen, *since) = (bytes, Instant::now());
+                    (*seen, *since, seen_alive) = (bytes, Instant::now(), true);
                 }
                 let ttl = serde_json::from_slice::<Body>(seen)
                     .map_or(terms.ttl, |body| Duration::from_millis(body.ttl_ms));
@@ -91,6 +91,13 @@ pub fn claim<'a>(
             }
         };
         if let Some(mode) = mode {
+            if !terms.take && mode != PutMode::Create {
+                // So that the next run need not wait this dead lease out again. It may lack the right.
+                let _ = wait(
+                    within(store.timeout, async { Ok::<_, Failure>(store.client()?.delete(&key).await?) }),
+                    || {},
+                )?;
+            }
             // A store that keeps refusing a lease that nobody holds has no working conditional put.
             if !terms.take || lost_races >= 5 {
                 return Ok(Claim::Build(None));
@@ -105,6 +112,13 @@ pub fn claim<'a>(
             }
         }
         if let Some(timeout) = terms.timeout.filter(|&timeout| start.elapsed() > timeout) {
+            if !seen_alive {
+                report::warn(format!(
+                    "remote {}: a lease was not renewed within --timeout; going on",
+                    store.location.name
+                ));
+                return Ok(Claim::Build(None));
+            }
             bail!(
                 BuildFailed,
                 "another node has been building this plan for over {}; raise --timeout to wait longer",

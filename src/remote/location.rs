@@ -115,44 +115,24 @@ impl Location {
         let client =
             ClientOptions::new().with_timeout_disabled().with_connect_timeout(timeout).with_allow_http(true);
         let bucket = self.url.host_str().unwrap_or_default();
-        // Options such as ?endpoint=...&region=..., which override the provider's variables.
-        let options = || self.url.query_pairs();
-        Ok(match self.provider {
-            Provider::S3 => {
-                let mut builder = with_aws_profile(AmazonS3Builder::from_env()).with_bucket_name(bucket);
-                for (key, value) in options() {
-                    let key = key.parse()?;
+        // The three builders have the same methods but no common trait. Options in the URL, such as
+        // ?endpoint=...&region=..., override the provider's variables.
+        macro_rules! cloud {
+            ($builder:expr) => {{
+                let mut builder = $builder.with_client_options(client).with_retry(retry);
+                for (key, value) in self.url.query_pairs() {
+                    // Of S3's two endpoint settings, this is the one that wins.
+                    let is_endpoint = self.provider == Provider::S3 && key == "endpoint";
                     builder = builder
-                        .with_config(if key == S3Key::Endpoint { S3Key::S3Endpoint } else { key }, value);
+                        .with_config(if is_endpoint { "aws_endpoint_url_s3" } else { &key }.parse()?, value);
                 }
-                Arc::new(builder.with_client_options(client).with_retry(retry).build()?)
-            }
-            Provider::Google => {
-                let builder = GoogleCloudStorageBuilder::from_env()
-                    .with_bucket_name(bucket)
-                    .with_client_options(client)
-                    .with_retry(retry);
-                Arc::new(
-                    options()
-                        .try_fold(builder, |builder, (key, value)| {
-                            key.parse().map(|key| builder.with_config(key, value))
-                        })?
-                        .build()?,
-                )
-            }
-            Provider::Azure => {
-                let builder = MicrosoftAzureBuilder::from_env()
-                    .with_container_name(bucket)
-                    .with_client_options(client)
-                    .with_retry(retry);
-                Arc::new(
-                    options()
-                        .try_fold(builder, |builder, (key, value)| {
-                            key.parse().map(|key| builder.with_config(key, value))
-                        })?
-                        .build()?,
-                )
-            }
+                Arc::new(builder.build()?)
+            }};
+        }
+        Ok(match self.provider {
+            Provider::S3 => cloud!(with_aws_profile(AmazonS3Builder::from_env()).with_bucket_name(bucket)),
+            Provider::Google => cloud!(GoogleCloudStorageBuilder::from_env().with_bucket_name(bucket)),
+            Provider::Azure => cloud!(MicrosoftAzureBuilder::from_env().with_container_name(bucket)),
             Provider::File => Arc::new(LocalFileSystem::new().with_fsync(true)),
             Provider::Http | Provider::HuggingFace => {
                 let mut base = self.url.clone();

@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use object_store::ObjectStoreExt;
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::location::Location;
 use super::store::{Store, wait, within};
@@ -38,7 +38,7 @@ impl FromStr for Prebuilt {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub enum Pinned {
     Blake3(String),
     Sha256(String),
@@ -102,6 +102,11 @@ impl Remotes {
 impl Engine {
     pub fn name(&self) -> &str {
         &self.store.location.name
+    }
+
+    /// What the user has vouched for.
+    pub fn source(&self) -> Digest {
+        Digest::of_json(&(self.name(), &self.pinned))
     }
 
     /// `None` if nobody has published it.

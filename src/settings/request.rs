@@ -110,12 +110,26 @@ impl<'a> Layers<'a> {
             force,
             exact_only: on(self.first(|it| &it.exact_only)),
             no_build,
-            prebuilt: self.first(|it| &it.prebuilt).map(|it| it.0),
+            prebuilt: self.prebuilt(),
             link: self.first(|it| &it.link).map(|it| it.0).unwrap_or_default(),
             link_onnx: on(self.first(|it| &it.link_onnx)),
             config: self.first(|it| &it.config).map(|it| it.0).unwrap_or_default(),
             serving: self.serving(),
         })
+    }
+
+    /// The manifest vouches for its own request, not for one that flags have changed in ways the URL does not follow.
+    fn prebuilt(self) -> Option<Prebuilt> {
+        let (prebuilt, flags) = (self.first(|it| &it.prebuilt)?.0, self.flags);
+        let unsaid = |given: bool, placeholder: &str| given && !prebuilt.url.contains(placeholder);
+        let changes = [
+            flags.onnx.is_some() || flags.find.is_some() || !self.list(|it| &it.adapters).is_empty(),
+            !flags.dims.is_empty() || !flags.shapes.is_empty() || !flags.shape_tensors.is_empty(),
+            flags.opt_shapes.is_some() || flags.preset.is_some() || !flags.preset_params.is_empty(),
+            flags.min_batch.is_some() || unsaid(flags.batch.is_some(), "{batch}"),
+            unsaid(flags.precision.is_some(), "{precision}"),
+        ];
+        (!changes.contains(&true)).then_some(prebuilt)
     }
 
     fn locator(self, resources: &[PathBuf]) -> Result<Locator> {

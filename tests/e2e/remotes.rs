@@ -73,6 +73,19 @@ fn a_pushed_folder_serves_over_plain_http_and_a_local_hit_makes_no_request() {
 }
 
 #[test]
+fn google_and_azure_urls_reach_their_objects_even_without_the_right_to_list() {
+    let sandbox = with_remote("");
+    sandbox.link("../remote", "bucket/prefix");
+    let endpoint = serve(sandbox.root.clone(), Manner::Proper).url;
+    // Unsigned, so that neither client looks for credentials anywhere.
+    let google = format!("gs://bucket/prefix?skip_signature=true&base_url={endpoint}");
+    let azure = format!("az://bucket/prefix?skip_signature=true&account_name=a&endpoint={endpoint}");
+    for (name, url) in [("google", google), ("azure", azure)] {
+        on(&sandbox, name, &format!("--no-build --remote {url}")).is("HIT_COMPAT remote");
+    }
+}
+
+#[test]
 fn a_hub_gets_its_token_and_no_output_or_record_does() {
     let sandbox = with_remote("");
     sandbox.link("../../../../remote", "hub/owner/plans/resolve/v2");
@@ -195,6 +208,10 @@ fn a_lease_makes_others_wait_while_it_is_renewed_and_is_given_back_on_a_signal()
     holder.finish().fails(143, &[]);
     assert!(!lease.exists() && sandbox.builds() == 2);
     fs::write(&lease, "not a lease").unwrap();
+    on(&sandbox, "c", "--batch 16 --timeout 3s").is("MISS no-entry").says("was not renewed");
+    on(&sandbox, "d", "--batch 16 --lease-ttl 1s").is("MISS no-entry");
+    assert!(!lease.exists(), "a run that does not push still clears a dead lease");
+    fs::write(&lease, "not a lease").unwrap();
     on(&sandbox, "b", line).is("MISS no-entry").says("ENGINE_WAIT");
 }
 
@@ -249,6 +266,10 @@ fn a_prebuilt_engine_is_tried_before_building_under_the_rules_of_import() {
     };
     run(&sandbox, "a", &format!("'{url}'"), "--no-build").is("HIT_EXACT remote");
     assert_eq!(sandbox.run("cache list --cache-dir a --json").json()[0]["origin"], "imported");
+    run(&sandbox, "a", &format!("'{url}'"), "--no-build").is("HIT_EXACT");
+    run(&sandbox, "a", &format!("'{url}'"), "--no-build --batch 64").fails(5, &[]);
+    run(&sandbox, "a", &pinned(&format!("sha256:{}", "0".repeat(64))), "--no-build").fails(5, &[]);
+    sandbox.provision("--cache-dir a --no-build").fails(5, &[]);
     run(&sandbox, "b", &pinned(&format!("sha256:{sha256}")), "").is("HIT_EXACT remote");
     run(&sandbox, "c", &pinned(&format!("blake3:{}", blake3::hash(&engine))), "").is("HIT_EXACT remote");
     run(&sandbox, "d", &pinned(&format!("sha256:{}", "0".repeat(64))), "")

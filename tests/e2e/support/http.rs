@@ -49,7 +49,8 @@ fn answer(
         return Ok(());
     }
     let path = head[0].split([' ', '?']).nth(1).unwrap().trim_start_matches('/');
-    let Ok(bytes) = std::fs::read(folder.join(path)) else {
+    let path = percent_encoding::percent_decode_str(path).decode_utf8_lossy();
+    let Ok(bytes) = std::fs::read(folder.join(&*path)) else {
         return stream.write_all(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\nConnection: close\r\n\r\n");
     };
     let range = head
@@ -64,7 +65,12 @@ fn answer(
         ),
         None => ("200 OK".to_owned(), &bytes[..]),
     };
-    write!(stream, "HTTP/1.1 {status}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n", body.len())?;
+    let version = "ETag: \"1\"\r\nLast-Modified: Thu, 01 Jan 2026 00:00:00 GMT";
+    write!(
+        stream,
+        "HTTP/1.1 {status}\r\n{version}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
+        body.len()
+    )?;
     if head[0].starts_with("HEAD") {
         body = &[];
     } else if now == Manner::BreaksOffOnce && body.len() > 1 << 20 {
