@@ -5,8 +5,8 @@
 #     -v "$PWD/minilm:/opt/app/minilm:ro" triton-provisioned
 ARG TRITON_RELEASE=24.10
 
-# Debian 11's glibc is older than that of any Triton image.
-FROM rust:1-bullseye AS build
+# Built here, the binary needs glibc 2.34 and so runs on Triton's Ubuntu 22.04 images.
+FROM rust:1-bookworm AS build
 WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
 COPY src src

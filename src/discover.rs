@@ -101,7 +101,8 @@ fn search(glob: &str, folders: &[PathBuf]) -> Result<Vec<PathBuf>> {
                 Err(problem) if hides_nothing(&problem) => {}
                 Err(problem) => bail!(
                     Other,
-                    "cannot search all of {}, so a match could be hidden: {problem}; make it readable, or narrow --resources",
+                    "cannot search all of {}, so a match could be hidden: {problem}; \
+                     make it readable, or narrow --resources",
                     folder.display()
                 ),
             }

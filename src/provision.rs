@@ -49,8 +49,8 @@ pub fn run(settings: &Settings) -> Result<(), Stop> {
 
     let published = published?;
     publish::reload(&context, &models, &published)?;
-    if let Some(max_size) = settings.cache_max_size.filter(|_| published.plans.iter().any(|plan| plan.is_new))
-    {
+    let cache_has_grown = published.plans.iter().any(|plan| plan.is_new);
+    if let Some(max_size) = settings.cache_max_size.filter(|_| cache_has_grown) {
         apply_size_cap(&cache, max_size);
     }
     Ok(())

@@ -62,7 +62,8 @@ impl Sources {
                 let (path, size) = (file.path.display(), file.size());
                 bail!(
                     Invalid,
-                    "the external-data file {path} is truncated: it has {size} of {needed} bytes; download or copy it again"
+                    "the external-data file {path} is truncated: it has {size} of {needed} \
+                     bytes; download or copy it again"
                 );
             }
             Ok(file)

@@ -114,7 +114,8 @@ impl Cache {
             None => Ok(()),
             Some(free) => bail!(
                 CannotBuild,
-                "the cache {} has {} free and this plan needs about {}; run `triton-provision cache prune`, or enlarge the volume",
+                "the cache {} has {} free and this plan needs about {}; \
+                 run `triton-provision cache prune`, or enlarge the volume",
                 self.root().display(),
                 text::bytes(free),
                 text::bytes(needed)

@@ -180,7 +180,12 @@ impl Verify {
                 || format!("ok       {}", path.display()),
                 |problem| format!("DAMAGED  {problem}{moved}"),
             );
-            let fields = json!({ "path": path.to_string_lossy(), "ok": problem.is_none(), "problem": problem, "set_aside": moved_to.is_some() });
+            let fields = json!({
+                "path": path.to_string_lossy(),
+                "ok": problem.is_none(),
+                "problem": problem,
+                "set_aside": moved_to.is_some(),
+            });
             self.output.line("verified", &fields, text);
         };
         for (Surveyed { entry, .. }, verdict) in survey.entries.iter().zip(verdicts) {
@@ -200,7 +205,8 @@ impl Verify {
         if unresolved > 0 {
             bail!(
                 Other,
-                "{unresolved} entries in {} failed the check; no run will use them, and --set-aside moves the damaged ones away",
+                "{unresolved} entries in {} failed the check; \
+                 no run will use them, and --set-aside moves the damaged ones away",
                 cache.root().display()
             );
         }
@@ -232,7 +238,12 @@ impl Prune {
                 Cause::Size => "over the size",
                 Cause::NoRecord => "it has no record",
             };
-            let fields = json!({ "plan": removal.path.to_string_lossy(), "size": removal.size, "cause": removal.cause, "dry_run": dry_run });
+            let fields = json!({
+                "plan": removal.path.to_string_lossy(),
+                "size": removal.size,
+                "cause": removal.cause,
+                "dry_run": dry_run,
+            });
             self.output.line(
                 "pruned",
                 &fields,

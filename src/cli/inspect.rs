@@ -96,7 +96,9 @@ fn model(path: &Path, cache: &Cache) -> Result<Description> {
     };
     let json = json!({
         "digest": file.digest, "size": file.size(), "opset": model.opset, "weights": weights,
-        "inputs": tensors(&model.inputs), "outputs": tensors(&model.outputs), "external_data": Vec::from_iter(model.external_files.keys()),
+        "inputs": tensors(&model.inputs),
+        "outputs": tensors(&model.outputs),
+        "external_data": Vec::from_iter(model.external_files.keys()),
     });
     Ok(Description { event: "model", json, lines })
 }
@@ -121,7 +123,13 @@ fn plan(path: &Path, header: &Header, configured: &Cache) -> Result<Description>
     lines.extend(
         card.as_ref().map_or_else(|| vec!["The cache has no record of these bytes.".into()], cards::details),
     );
-    let json = json!({ "runtime": header.runtime, "version": header.version, "size": size, "digest": digest, "record": card });
+    let json = json!({
+        "runtime": header.runtime,
+        "version": header.version,
+        "size": size,
+        "digest": digest,
+        "record": card,
+    });
     Ok(Description { event: "plan_header", json, lines })
 }
 
@@ -140,7 +148,15 @@ fn adapter(path: &Path, cache: &Cache) -> Result<Description> {
         ]
     };
     lines.extend(text::table(&modules.iter().map(row).collect::<Vec<_>>()));
-    let targets = modules.iter().map(|it| json!({ "name": it.name, "rank": it.rank, "inputs": it.inputs, "outputs": it.outputs, "scale": it.factor }));
+    let targets = modules.iter().map(|it| {
+        json!({
+            "name": it.name,
+            "rank": it.rank,
+            "inputs": it.inputs,
+            "outputs": it.outputs,
+            "scale": it.factor,
+        })
+    });
     Ok(Description {
         event: "adapter",
         json: json!({ "ranks": ranks, "targets": Vec::from_iter(targets) }),

@@ -70,7 +70,8 @@ pub fn attempt(file: File, path: &Path, mode: Mode) -> io::Result<Attempt> {
             static WARNING: Once = Once::new();
             WARNING.call_once(|| {
                 report::warn(format!(
-                    "the file system of {} has no locks: results stay correct, but runs may repeat each other's builds",
+                    "the file system of {} has no locks: results stay correct, but runs may \
+                     repeat each other's builds",
                     path.display()
                 ));
             });

@@ -89,7 +89,8 @@ impl<'a> Job<'a> {
             engine,
         };
         job.first_lookup = job.look_up(context);
-        // An adapter that does not fit is bad input, to be refused before any model is built. A hit proves that it fits.
+        // An adapter that does not fit is bad input, to be refused before any model is built.
+        // A hit proves that it fits.
         if let Some(steps) = job.recipe.rewrite.as_ref().filter(|_| job.first_lookup.hit.is_none()) {
             rewrite::check(onnx, steps)?;
         }

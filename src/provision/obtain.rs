@@ -10,6 +10,7 @@ use super::{Context, adopt, fail};
 use crate::cache::{Entry, Hit, Lookup};
 use crate::error::{Error, Result, Status, Stop, error};
 use crate::fsx::digest::Digest;
+use crate::fsx::lock::Lock;
 use crate::profile::Fit;
 use crate::remote::{Claim, Lease};
 use crate::report::{self, Decision, Event, Reason, ReasonCode};
@@ -84,21 +85,7 @@ impl<'a> Search<'a> {
         if context.settings.dry_run {
             return self.predict().map(|()| None);
         }
-        let can_fetch = !context.remotes.is_empty() || job.prebuilt.is_some();
-        let allowed = if job.request.no_build && !can_fetch {
-            Err(self.not_allowed())
-        } else {
-            context.cache.check_writable()
-        };
-        let timeout = job.request.timeout;
-        let lock = allowed.and_then(|()| {
-            let lock = context
-                .cache
-                .lock_family(&job.recipe.family, timeout, || self.wait("another process is building it"));
-            lock.map_err(|error| {
-                if error.status == Status::Other { error.with_status(Status::CannotBuild) } else { error }
-            })
-        });
+        let lock = self.lock_family();
         // Even without the lock, a peer or an earlier model of this run may have made the plan by now.
         if let Some(found) = self.local(&job.look_up(context))? {
             return Ok(Some(found));
@@ -109,12 +96,8 @@ impl<'a> Search<'a> {
         };
         context.cache.sweep_staging();
         if job.request.force {
-            self.passed_over = context
-                .remotes
-                .offers(&job.recipe.family)?
-                .into_iter()
-                .map(|offer| offer.envelope.checksum)
-                .collect();
+            let earlier = context.remotes.offers(&job.recipe.family)?;
+            self.passed_over.extend(earlier.into_iter().map(|offer| offer.envelope.checksum));
         }
         if let Some(found) = self.remote()? {
             return Ok(Some(found));
@@ -122,7 +105,28 @@ impl<'a> Search<'a> {
         if let Some(found) = self.prebuilt()? {
             return Ok(Some(found));
         }
-        let preflight = self.preflight();
+        self.build_unless_another_node_does()
+    }
+
+    /// Fails with exit status 5 if this run could not add a plan to the cache anyway.
+    fn lock_family(&mut self) -> Result<Lock> {
+        let Self { context, job, .. } = *self;
+        if job.request.no_build && context.remotes.is_empty() && job.prebuilt.is_none() {
+            return Err(self.not_allowed());
+        }
+        context.cache.check_writable()?;
+        let waiting = || self.wait("another process is building it");
+        context.cache.lock_family(&job.recipe.family, job.request.timeout, waiting).map_err(|error| {
+            match error.status {
+                Status::Other => error.with_status(Status::CannotBuild),
+                _ => error,
+            }
+        })
+    }
+
+    fn build_unless_another_node_does(&mut self) -> Result<Option<Obtained>> {
+        let Self { context, job, .. } = *self;
+        let (preflight, timeout) = (self.preflight(), job.request.timeout);
         loop {
             let claim = context.remotes.claim(&job.recipe.family, preflight.is_ok(), timeout, &mut || {
                 self.wait("another node is building it")
@@ -255,7 +259,8 @@ impl<'a> Search<'a> {
     fn not_allowed(&self) -> Error {
         error!(
             CannotBuild,
-            "no cached plan serves this request, and building is not allowed; run once without --no-build on the same kind of machine"
+            "no cached plan serves this request, and building is not allowed; \
+             run once without --no-build on the same kind of machine"
         )
     }
 

@@ -192,8 +192,8 @@ fn hardware(target: &Target, options: &BuildOptions) -> Result<(String, ComputeC
     if own < lowest || !target.at_least(major, minor) {
         bail!(
             Invalid,
-            "that hardware compatibility needs compute capability {lowest} and TensorRT {major}.{minor}, not {own} and {}; \
-             drop --hardware-compatibility",
+            "that hardware compatibility needs compute capability {lowest} and TensorRT {major}.{minor}, \
+             not {own} and {}; drop --hardware-compatibility",
             target.version
         );
     }

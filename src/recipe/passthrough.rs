@@ -11,7 +11,8 @@ const RESERVED: [(&str, &str); 13] = [
     ("--cache-dir", "saveEngine o output convert-to timingCacheFile load-timing-cache save-timing-cache"),
     (
         "--batch, --dim or --shape",
-        "shapes minShapes optShapes maxShapes profile batch maxBatch trt-min-shapes trt-opt-shapes trt-max-shapes input-shapes inputs",
+        "shapes minShapes optShapes maxShapes profile batch maxBatch trt-min-shapes \
+         trt-opt-shapes trt-max-shapes input-shapes inputs",
     ),
     ("--precision", "fp16 bf16 int8 fp8 int4 best stronglyTyped strongly-typed fp-to-fp16"),
     ("--calibration", "calib calibration-cache data-loader-script load-inputs load-input-data"),
@@ -22,7 +23,8 @@ const RESERVED: [(&str, &str); 13] = [
     ("--plugin", "plugins staticPlugins dynamicPlugins"),
     (
         "--hardware-compatibility, --version-compatible or --compute-capability",
-        "hardwareCompatibilityLevel hardware-compatibility-level versionCompatible vc version-compatible compute-capabilities use-gpu",
+        "hardwareCompatibilityLevel hardware-compatibility-level versionCompatible vc \
+         version-compatible compute-capabilities use-gpu",
     ),
     ("--device", "device"),
     ("--help", "h help getPlanVersionOnly"),

@@ -200,7 +200,11 @@ impl Settings {
 
     pub fn repository(&self) -> Result<&Path> {
         self.repository.as_deref().ok_or_else(|| {
-            error!(Other, "no model repository is named; give --triton-repo, set TRITON_REPO, or add `repository` to the manifest")
+            error!(
+                Other,
+                "no model repository is named; \
+                 give --triton-repo, set TRITON_REPO, or add `repository` to the manifest"
+            )
         })
     }
 

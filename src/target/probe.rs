@@ -69,7 +69,8 @@ pub fn device(ordinal: u32) -> Result<Device, String> {
         ($name:literal($($argument:expr => $type:ty),*)) => {{
             // SAFETY: the signature is the one in cuda.h, and each pointer is to a live local of the size stated.
             let status = unsafe {
-                cuda.get::<unsafe extern "C" fn($($type),*) -> c_int>($name).map_err(|error| explain(&error))?($($argument),*)
+                let function = cuda.get::<unsafe extern "C" fn($($type),*) -> c_int>($name);
+                function.map_err(|error| explain(&error))?($($argument),*)
             };
             match status {
                 0 => Ok(()),

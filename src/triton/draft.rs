@@ -98,7 +98,10 @@ impl Draft {
             .map_err(|error| error.about(folder.display()))?;
 
         if !generated && !wanted.serving.is_empty() {
-            warnings.push(format!("{subject} is hand-written, so the settings for generated configs do not reach it; use `config: generate` to replace it"));
+            warnings.push(format!(
+                "{subject} is hand-written, so the settings for generated configs do not reach it; \
+                 use `config: generate` to replace it"
+            ));
         }
         let default_plan = folder.join(wanted.version.to_string()).join(config::DEFAULT_PLAN);
         if default_plan.symlink_metadata().is_ok_and(|it| it.is_file()) {

@@ -38,7 +38,8 @@ pub fn inputs(model: &Model) -> Result<Vec<Tensor>> {
             let problem = match tensor.shape {
                 None if kind == "output" => continue,
                 None => {
-                    "declares no shape, so TensorRT takes it for rank 0, which Triton cannot serve; re-export it with a shape"
+                    "declares no shape, so TensorRT takes it for rank 0, which Triton cannot \
+                     serve; re-export it with a shape"
                 }
                 _ if rank == 0 => "has rank 0, which Triton cannot serve; re-export it with the shape [1]",
                 _ if rank > MAX_RANK => {
@@ -148,8 +149,8 @@ impl Engine {
         match (asked, person.map(Config::max_batch_size)) {
             (Batching::On, Some(0)) | (Batching::Off, Some(1..)) => bail!(
                 Invalid,
-                "--batching contradicts the hand-written config, and an edit never moves max_batch_size between 0 and N, \
-                 since every `dims` would change meaning; change the config, or use --config generate"
+                "--batching contradicts the hand-written config, and an edit never moves max_batch_size \
+                 between 0 and N, since every `dims` would change meaning; change the config, or use --config generate"
             ),
             (_, Some(size @ 1..)) if person.is_some_and(Config::is_ragged) => Ok((size, None)),
             (_, Some(1..)) | (Batching::On, None) => batched(),
@@ -161,8 +162,9 @@ impl Engine {
                 None => (limit, None),
                 Some(Port { tensor, .. }) => {
                     let warning = format!(
-                        "max_batch_size is 0, because axis 0 of {} {} is not named like that of the other tensors, and Triton \
-                         would split it between clients; pass --batching on if it is the batch, or --batching off to say it is not",
+                        "max_batch_size is 0, because axis 0 of {} {} is not named like that of the \
+                         other tensors, and Triton would split it between clients; pass --batching on \
+                         if it is the batch, or --batching off to say it is not",
                         tensor.name,
                         tensor.shape_text()
                     );
@@ -196,7 +198,8 @@ impl Engine {
                 port.ranges.iter().zip(&reference.ranges).all(|(a, b)| a.first() == b.first())
             }
             (false, Some(reference)) => {
-                matches!(port.tensor.axes().first(), Some(name @ Axis::Named(_)) if reference.tensor.axes().first() == Some(name))
+                let axis = port.tensor.axes().first();
+                matches!(axis, Some(Axis::Named(_))) && axis == reference.tensor.axes().first()
             }
             (_, None) => false,
         };

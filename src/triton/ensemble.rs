@@ -247,7 +247,14 @@ fn edge_conflicts<'a>(
             for (&own_name, &edge) in &mapped {
                 match member.tensors(list).find(|tensor| tensor.name == own_name) {
                     Some(tensor) => edges.entry(edge).or_default().push(end(model, member, tensor)),
-                    None if is_ours => conflicts.push((model, error!(Invalid, "the ensemble {name} uses its {list} {own_name}, which the model lacks; update the ensemble's {map}"))),
+                    None if is_ours => conflicts.push((
+                        model,
+                        error!(
+                            Invalid,
+                            "the ensemble {name} uses its {list} {own_name}, which the model lacks; \
+                         update the ensemble's {map}"
+                        ),
+                    )),
                     None => {}
                 }
             }
@@ -285,7 +292,14 @@ fn edge_conflicts<'a>(
                 _ => continue,
             };
             let other = other.model;
-            conflicts.push((ours.model, error!(Invalid, "in the ensemble {name}, {edge} would be {here} here but {there} in {other}; make them agree")));
+            conflicts.push((
+                ours.model,
+                error!(
+                    Invalid,
+                    "in the ensemble {name}, {edge} would be {here} here but {there} in {other}; \
+                 make them agree"
+                ),
+            ));
         }
     }
     conflicts

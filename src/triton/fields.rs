@@ -87,7 +87,8 @@ mod table {
             ])),
         ])),
         ("execution_accelerators", One, Block(&[
-            ("gpu_execution_accelerator", Many, NAMED_PARAMETERS), ("cpu_execution_accelerator", Many, NAMED_PARAMETERS),
+            ("gpu_execution_accelerator", Many, NAMED_PARAMETERS),
+            ("cpu_execution_accelerator", Many, NAMED_PARAMETERS),
         ])),
         ("input_pinned_memory", One, ENABLE), ("output_pinned_memory", One, ENABLE),
         ("gather_kernel_buffer_threshold", One, U32), ("eager_batching", One, Flag),
@@ -97,32 +98,41 @@ mod table {
         ("oldest", Alternative, Block(&[("max_candidate_sequences", One, I32), PREFERRED, DELAY, ORDERING])),
         ("max_sequence_idle_microseconds", One, U64), ("iterative_sequence", One, Flag),
         ("control_input", Many, Block(&[NAME, ("control", Many, Block(&[
-            ("kind", One, Choice(&["CONTROL_SEQUENCE_START", "CONTROL_SEQUENCE_READY", "CONTROL_SEQUENCE_END", "CONTROL_SEQUENCE_CORRID"])),
-            ("int32_false_true", Many, I32), ("fp32_false_true", Many, Real), ("bool_false_true", Many, Flag), DATA_TYPE,
+            ("kind", One, Choice(&["CONTROL_SEQUENCE_START", "CONTROL_SEQUENCE_READY",
+                "CONTROL_SEQUENCE_END", "CONTROL_SEQUENCE_CORRID"])),
+            ("int32_false_true", Many, I32), ("fp32_false_true", Many, Real),
+            ("bool_false_true", Many, Flag), DATA_TYPE,
         ]))])),
         ("state", Many, Block(&[
             ("input_name", One, Text), ("output_name", One, Text), DATA_TYPE, DIMS,
             ("use_same_buffer_for_input_output", One, Flag), ("use_growable_memory", One, Flag),
-            ("initial_state", Many, Block(&[NAME, DATA_TYPE, DIMS, ("zero_data", Alternative, Flag), ("data_file", Alternative, Text)])),
+            ("initial_state", Many, Block(&[NAME, DATA_TYPE, DIMS, ("zero_data", Alternative, Flag),
+                ("data_file", Alternative, Text)])),
         ])),
     ]);
     const INSTANCE_GROUP: Kind = Block(&[
-        NAME, ("kind", One, Choice(INSTANCE_KINDS)), ("count", One, I32), ("gpus", Many, I32), ("profile", Many, Text),
+        NAME, ("kind", One, Choice(INSTANCE_KINDS)), ("count", One, I32), ("gpus", Many, I32),
+        ("profile", Many, Text),
         ("passive", One, Flag), ("host_policy", One, Text),
         ("rate_limiter", One, Block(&[
-            ("resources", Many, Block(&[NAME, ("global", One, Flag), ("count", One, U32)])), ("priority", One, U32),
+            ("resources", Many, Block(&[NAME, ("global", One, Flag), ("count", One, U32)])),
+            ("priority", One, U32),
         ])),
         ("secondary_devices", Many, Block(&[("kind", One, Choice(&["KIND_NVDLA"])), ("device_id", One, I64)])),
     ]);
 
     pub const MODEL_CONFIG: &[Spec] = &[
-        NAME, ("platform", One, Text), ("backend", One, Text), ("runtime", One, Text), ("max_batch_size", One, I32),
+        NAME, ("platform", One, Text), ("backend", One, Text), ("runtime", One, Text),
+        ("max_batch_size", One, I32),
         ("input", Many, Block(&[
-            NAME, DATA_TYPE, DIMS, RESHAPE, SHAPE_TENSOR, NON_LINEAR, ("allow_ragged_batch", One, Flag), ("optional", One, Flag),
+            NAME, DATA_TYPE, DIMS, RESHAPE, SHAPE_TENSOR, NON_LINEAR, ("allow_ragged_batch", One, Flag),
+            ("optional", One, Flag),
             ("format", One, Choice(&["FORMAT_NONE", "FORMAT_NHWC", "FORMAT_NCHW"])),
         ])),
-        ("output", Many, Block(&[NAME, DATA_TYPE, DIMS, RESHAPE, SHAPE_TENSOR, NON_LINEAR, ("label_filename", One, Text)])),
-        ("default_model_filename", One, Text), ("cc_model_filenames", Many, TEXT_MAP), ("metric_tags", Many, TEXT_MAP),
+        ("output", Many, Block(&[NAME, DATA_TYPE, DIMS, RESHAPE, SHAPE_TENSOR, NON_LINEAR,
+            ("label_filename", One, Text)])),
+        ("default_model_filename", One, Text), ("cc_model_filenames", Many, TEXT_MAP),
+        ("metric_tags", Many, TEXT_MAP),
         ("version_policy", One, Block(&[
             ("latest", Alternative, Block(&[("num_versions", One, U32)])), ("all", Alternative, Block(&[])),
             ("specific", Alternative, Block(&[("versions", Many, I64)])),
@@ -131,7 +141,8 @@ mod table {
             "BATCH_ELEMENT_COUNT", "BATCH_ACCUMULATED_ELEMENT_COUNT", "BATCH_ACCUMULATED_ELEMENT_COUNT_WITH_ZERO",
             "BATCH_MAX_ELEMENT_COUNT_AS_SHAPE", "BATCH_ITEM_SHAPE", "BATCH_ITEM_SHAPE_FLATTEN",
         ]))])),
-        ("batch_output", Many, Block(&[TARGETS, SOURCES, ("kind", One, Choice(&["BATCH_SCATTER_WITH_INPUT_SHAPE"]))])),
+        ("batch_output", Many, Block(&[TARGETS, SOURCES,
+            ("kind", One, Choice(&["BATCH_SCATTER_WITH_INPUT_SHAPE"]))])),
         ("optimization", One, OPTIMIZATION), ("instance_group", Many, INSTANCE_GROUP),
         ("dynamic_batching", Alternative, Block(&[
             PREFERRED, DELAY, ORDERING, ("priority_levels", One, U64), ("default_priority_level", One, U64),
@@ -147,7 +158,8 @@ mod table {
         ("model_warmup", Many, Block(&[
             NAME, ("batch_size", One, U32), ("count", One, U32),
             ("inputs", Many, Block(&[KEY, ("value", One, Block(&[
-                DATA_TYPE, DIMS, ("zero_data", Alternative, Flag), ("random_data", Alternative, Flag), ("input_data_file", Alternative, Text),
+                DATA_TYPE, DIMS, ("zero_data", Alternative, Flag), ("random_data", Alternative, Flag),
+                ("input_data_file", Alternative, Text),
             ]))])),
         ])),
         ("model_operations", One, Block(&[("op_library_filename", Many, Text)])),

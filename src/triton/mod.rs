@@ -65,7 +65,8 @@ pub fn check_cache_is_outside(repository: &Path, cache: &Path) -> Result<()> {
     if paths::resolved(cache).starts_with(paths::resolved(repository)) {
         bail!(
             Other,
-            "the cache {} lies inside the repository {}, where Triton would take it for a model; choose another --cache-dir",
+            "the cache {} lies inside the repository {}, where Triton would take it for a \
+             model; choose another --cache-dir",
             cache.display(),
             repository.display()
         );

@@ -85,14 +85,15 @@ impl Server {
             if !polls {
                 bail!(
                     Other,
-                    "Triton accepted the load of {model} but serves another config; check that it reads this repository, and see its log"
+                    "Triton accepted the load of {model} but serves another config; \
+                     check that it reads this repository, and see its log"
                 );
             }
             if start.elapsed() >= self.timeout {
                 bail!(
                     Other,
-                    "Triton is not serving the new {model} after {}; see its log, start it with --model-control-mode=poll or explicit, \
-                     or raise --reload-timeout",
+                    "Triton is not serving the new {model} after {}; see its log, start it with \
+                     --model-control-mode=poll or explicit, or raise --reload-timeout",
                     text::duration(self.timeout)
                 );
             }

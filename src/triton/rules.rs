@@ -53,7 +53,8 @@ impl Rules<'_> {
         } else if platform.is_empty() && backend.is_empty() && names_our_plan {
             problem!(
                 self,
-                "it names no backend, and Triton guesses one only for a file called model.plan: add platform: \"tensorrt_plan\""
+                "it names no backend, and Triton guesses one only for a file called model.plan: \
+                 add platform: \"tensorrt_plan\""
             );
         }
         if root.integer("max_batch_size") < 0 {
@@ -67,14 +68,16 @@ impl Rules<'_> {
         {
             problem!(
                 self,
-                "cc_model_filenames makes Triton load {file} on compute capability {capability}, not this plan: remove that entry"
+                "cc_model_filenames makes Triton load {file} on compute capability \
+                 {capability}, not this plan: remove that entry"
             );
         }
         if !names_our_plan && self.config.plan_file() != config::DEFAULT_PLAN {
             let file = self.config.plan_file();
             problem!(
                 self,
-                "default_model_filename pins {file}, and `keep` swaps only model.plan: remove that line, or use --config edit"
+                "default_model_filename pins {file}, and `keep` swaps only model.plan: remove \
+                 that line, or use --config edit"
             );
         }
     }
@@ -219,7 +222,8 @@ impl Rules<'_> {
             {
                 problem!(
                     self,
-                    "input {name} has {size} in {given:?}, outside the range {range} asked for: change one, or write -1"
+                    "input {name} has {size} in {given:?}, outside the range {range} asked for: \
+                     change one, or write -1"
                 );
             }
         }

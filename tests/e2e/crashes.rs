@@ -69,8 +69,8 @@ fn at_every_step(name: &str, setup: impl Fn() -> Sandbox, line: &str) {
     }
     assert!(counts.iter().all(|&count| count >= 5), "the fault hook is not compiled in");
     // Past the harness, since the manual quotes these.
-    writeln!(std::io::stderr(), "fault points in \"{name}\" (abort, ENOSPC, EROFS, EIO): {counts:?}")
-        .unwrap();
+    let line = format!("fault points in \"{name}\" (abort, ENOSPC, EROFS, EIO): {counts:?}\n");
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 fn default_plan(sandbox: &Sandbox) -> String {

@@ -329,7 +329,10 @@ impl Converter<'_> {
                 |it: &Facts| it.is_half || matches!(it.origin, Origin::Constant { is_tiny: false, .. });
             inputs.iter().any(|it| it.is_half) && inputs.iter().all(fits)
         };
-        let is_weight = |it: &Facts, least| matches!(it.origin, Origin::Constant { is_matrix: true, elements, .. } if elements >= least);
+        let is_weight = |it: &Facts, least| match it.origin {
+            Origin::Constant { is_matrix, elements, .. } => is_matrix && elements >= least,
+            _ => false,
+        };
         match (class, node.op.as_str(), inputs) {
             _ if inputs.iter().any(|it| it.is_wide) => false,
             (Class::Fp32, ..) => false,

@@ -257,7 +257,8 @@ fn scaling(
     if let Some(variant) = init.or(other_type).or(switched) {
         bail!(
             Invalid,
-            "it was trained with {variant}, which cannot be fused into the base weights; merge it before exporting the model"
+            "it was trained with {variant}, which cannot be fused into the base weights; \
+             merge it before exporting the model"
         );
     }
     let mut alpha = setting("lora_alpha");

@@ -169,7 +169,8 @@ pub fn match_targets(graph: &Graph, adapters: &[Adapter]) -> Result<BTreeMap<Str
             };
             return Err(about(error!(
                 Invalid,
-                "{first}{more} no MatMul, Gemm or Conv weight; check that it was trained for this model, or give each a weight, a node or `skip` with --lora-map"
+                "{first}{more} no MatMul, Gemm or Conv weight; \
+                 check that it was trained for this model, or give each a weight, a node or `skip` with --lora-map"
             )));
         }
     }
@@ -193,7 +194,8 @@ fn check_fit(site: &Site<'_>, module: &Module) -> Result<()> {
         let Module { name, inputs, outputs, .. } = module;
         bail!(
             Invalid,
-            "{name} maps {inputs} features to {outputs}, but its weight {weight} is {:?}; it was trained for another model",
+            "{name} maps {inputs} features to {outputs}, but its weight {weight} is {:?}; \
+             it was trained for another model",
             tensor.dims
         );
     }

@@ -3,9 +3,9 @@
 //! The text is parsed, merge keys are applied, and every scalar becomes a string with its variables
 //! filled in. That loses the positions, so an error's line is found by walking the text again.
 
-use std::fmt;
+mod walk;
 
-use serde::de::{self, DeserializeOwned, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::de::DeserializeOwned;
 use serde_path_to_error::Segment;
 use serde_yaml::{Mapping, Value};
 
@@ -19,9 +19,7 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8], variables: Variables<'_>) -> Res
     check_brackets(&text)?;
     if text.contains('*') {
         // Aliases are expanded while the tree is built, so they are counted first.
-        Budget(&mut limits::MANIFEST_VALUES.clone())
-            .deserialize(serde_yaml::Deserializer::from_str(&text))
-            .map_err(|error| syntax(&error, &text))?;
+        walk::check_size(&text).map_err(|error| syntax(&error, &text))?;
     }
     let value = serde_yaml::from_str(&text).map_err(|error| syntax(&error, &text))?;
     let mut path = Vec::new();
@@ -203,140 +201,8 @@ fn reword(message: &str) -> String {
 }
 
 fn located(text: &str, path: &[String], problem: &str) -> String {
-    let found = Find(path)
-        .deserialize(serde_yaml::Deserializer::from_str(text))
-        .err()
-        .and_then(|error| error.location());
-    let line = found.map_or(String::new(), |location| format!("line {}: ", location.line()));
+    let line = walk::line_of(text, path).map_or(String::new(), |line| format!("line {line}: "));
     if path.is_empty() { format!("{line}{problem}") } else { format!("{line}{}: {problem}", path.join(".")) }
-}
-
-/// Gives a visitor the methods that accept any scalar and do nothing with it.
-macro_rules! pass_over_scalars {
-    () => {
-        pass_over_scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_i128: i128, visit_u128: u128, visit_f64: f64, visit_str: &str);
-
-        fn visit_unit<E>(self) -> Result<(), E> {
-            Ok(())
-        }
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("a plain YAML value")
-        }
-    };
-    ($($method:ident: $type:ty),+) => {
-        $(fn $method<E>(self, _: $type) -> Result<(), E> {
-            Ok(())
-        })+
-    };
-}
-
-/// Fails at the key or item that a path leads to, which makes the parser tell where that is.
-struct Find<'a>(&'a [String]);
-
-impl<'de> DeserializeSeed<'de> for Find<'_> {
-    type Value = ();
-
-    fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
-        if self.0.is_empty() {
-            deserializer.deserialize_any(Key(None)).map(drop)
-        } else {
-            deserializer.deserialize_any(self)
-        }
-    }
-}
-
-impl<'de> Visitor<'de> for Find<'_> {
-    type Value = ();
-
-    pass_over_scalars!();
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
-        let (wanted, rest) = (self.0[0].parse::<usize>().ok(), &self.0[1..]);
-        for index in 0.. {
-            let more = match wanted {
-                Some(wanted) if wanted == index => items.next_element_seed(Find(rest))?,
-                Some(_) => items.next_element::<IgnoredAny>()?.map(drop),
-                // A list of mappings under a merge key.
-                None => items.next_element_seed(Find(self.0))?,
-            };
-            if more.is_none() {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
-        let (wanted, rest) = (self.0[0].as_str(), &self.0[1..]);
-        while let Some(key) = entries.next_key_seed(Key(Some(if rest.is_empty() { wanted } else { "\0" })))? {
-            match key.as_str() {
-                key if key == wanted => entries.next_value_seed(Find(rest))?,
-                "<<" => entries.next_value_seed(Find(self.0))?,
-                _ => entries.next_value::<IgnoredAny>().map(drop)?,
-            }
-        }
-        Ok(())
-    }
-}
-
-/// Reads a key, but fails on the one given. With none given, it fails on anything.
-struct Key<'a>(Option<&'a str>);
-
-impl<'de> DeserializeSeed<'de> for Key<'_> {
-    type Value = String;
-
-    fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<String, D::Error> {
-        deserializer.deserialize_str(self)
-    }
-}
-
-impl Visitor<'_> for Key<'_> {
-    type Value = String;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a key")
-    }
-
-    fn visit_str<E: de::Error>(self, key: &str) -> Result<String, E> {
-        if self.0.is_none_or(|wanted| wanted == key) { Err(E::custom("here")) } else { Ok(key.to_owned()) }
-    }
-}
-
-/// Walks a document, aliases expanded, until a number of values is used up.
-struct Budget<'a>(&'a mut usize);
-
-impl<'de> DeserializeSeed<'de> for Budget<'_> {
-    type Value = ();
-
-    fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
-        let over = || {
-            de::Error::custom(format!(
-                "it expands to more values than the limit of {}",
-                limits::MANIFEST_VALUES
-            ))
-        };
-        *self.0 = self.0.checked_sub(1).ok_or_else(over)?;
-        deserializer.deserialize_any(self)
-    }
-}
-
-impl<'de> Visitor<'de> for Budget<'_> {
-    type Value = ();
-
-    pass_over_scalars!();
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
-        while items.next_element_seed(Budget(self.0))?.is_some() {}
-        Ok(())
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
-        while entries.next_key_seed(Budget(self.0))?.is_some() {
-            entries.next_value_seed(Budget(self.0))?;
-        }
-        Ok(())
-    }
 }
 
 #[cfg(test)]
@@ -359,7 +225,7 @@ mod tests {
 
     #[test]
     fn bombs_are_refused_by_their_limits() {
-        let read = |text: String| parse::<IgnoredAny>(text.as_bytes(), &|_| None).unwrap_err();
+        let read = |text: String| parse::<serde::de::IgnoredAny>(text.as_bytes(), &|_| None).unwrap_err();
         assert!(read("[".repeat(1 << 20)).contains("deeper than the limit"));
         let level = |n: usize| format!("l{n}: &l{n} [{}]\n", format!("*l{},", n - 1).repeat(1000));
         assert!(read(format!("l0: &l0 [{}]\n{}", "a,".repeat(1000), level(1))).contains("limit"));
