@@ -150,10 +150,31 @@ pub fn copy_new(from: &Path, to: &Path) -> io::Result<()> {
 pub fn sync(path: &Path) -> io::Result<()> {
     fault::step("sync", path)?;
     match File::open(path).and_then(|file| file.sync_all()) {
-        // Some network and FUSE file systems cannot sync a folder.
-        Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => Ok(()),
+        Err(error) if cannot_sync(&error) => Ok(()),
         other => other.at("sync", path),
     }
+}
+
+/// Does `work` while a large file goes to disk, which leaves a later [`sync`] nothing to wait for.
+pub fn while_syncing<T, E: From<io::Error>>(
+    path: &Path,
+    work: impl FnOnce() -> Result<T, E>,
+) -> Result<T, E> {
+    std::thread::scope(|scope| {
+        let syncing =
+            std::thread::Builder::new().spawn_scoped(scope, || open(path)?.sync_data().at("sync", path));
+        let value = work()?;
+        // The kernel reports a failed write-back only once, so it must not be dropped here.
+        match syncing.ok().and_then(|thread| thread.join().ok()) {
+            Some(Err(error)) if !cannot_sync(&error) => Err(error.into()),
+            _ => Ok(value),
+        }
+    })
+}
+
+/// Some network and FUSE file systems cannot sync, a folder least of all.
+fn cannot_sync(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported)
 }
 
 pub fn rename(from: &Path, to: &Path) -> io::Result<()> {

@@ -106,7 +106,12 @@ impl Preflight {
         supervise::run(self.builder.as_ref(), self.builder.command(&build)?, &supervision)?;
         let elapsed = start.elapsed();
 
-        let record = adopt::describe(job, &staging.plan(), job.notes(name, Some(elapsed.as_millis() as u64)))
+        let record = fsx::while_syncing(&staging.plan(), || {
+            let record = adopt::describe(
+                job,
+                &staging.plan(),
+                job.notes(name, Some(elapsed.as_millis() as u64)),
+            )
             .map_err(|problem| {
                 error!(
                     BuildFailed,
@@ -115,7 +120,8 @@ impl Preflight {
                     self.machine.library.path.display()
                 )
             })?;
-        job.sources.check_unchanged()?;
+            job.sources.check_unchanged().map(|()| record)
+        })?;
         signals::check()?;
         let timings =
             fsx::read(&timing_cache, limits::TIMING_CACHE_BYTES).ok().filter(|bytes| !bytes.is_empty());
